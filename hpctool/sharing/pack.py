@@ -14,9 +14,8 @@ from hpctool.payload.pack_file import Command
 from hpctool.payload.pack_mps import MAX_CLIENTS
 from hpctool.records.model import Share
 from hpctool.sharing import candidates, pack_checks, programs
-from hpctool.slurm import directives, gres, options
+from hpctool.slurm import gres, options
 from hpctool.slurm.errors import SlurmMissing
-from hpctool.slurm.options import Option
 from hpctool.slurm.request import CPU_OPTIONS, Request
 from hpctool.submission import source
 from hpctool.submission.resolve import request_of
@@ -54,10 +53,11 @@ def read(
     arguments += [f"--gpu-memory-mib={default_mib}"] if default_mib else []
     values = programs.template_values(config) | _here_document(text)
     values |= {"_logs": logs or ""}
-    header, warnings = _header(text, file)
+    header, warnings = source.read_header(source.Source(f"#!/bin/sh\n{text}", offset=-1), file)
     warnings += pack_checks.run(commands) if config.flag("submit.check") else []
     name = "pack" if file == "-" else os.path.splitext(os.path.basename(file))[0]
-    words = [f"--job-name={name}".replace("\n", " "), *options.words_of([header]), *spec.options]
+    written = options.words_of(header.components[:1])
+    words = [f"--job-name={name}".replace("\n", " "), *written, *spec.options]
     spec = spec._replace(
         options=tuple(words),
         template=spec.template._replace(name="pack", values={**values, "_options": arguments}),
@@ -112,17 +112,6 @@ def _text_of(file: str) -> str:
         )
     decoded = source.decode(data)
     return "\n" * decoded.offset + decoded.text
-
-
-def _header(text: str, file: str) -> tuple[list[Option], list[str]]:
-    """The file's #SBATCH lines, and warnings about those that are not read as they were meant."""
-    script = source.Source(f"#!/bin/sh\n{text}", offset=-1)
-    warnings = source.typography(script, file)
-    try:
-        header = directives.read(script.text, file, first_line=0)
-    except directives.ScriptError as error:
-        raise directives.ScriptError(error.message, "\n".join(warnings) or error.hint) from None
-    return header.components[0], warnings + source.ignored_directives(script, header, file)
 
 
 def _here_document(text: str) -> dict[str, str]:

@@ -7,10 +7,8 @@ from collections.abc import Iterator, Sequence
 from hpctool.payload import pack_file
 from hpctool.payload.pack_file import Command
 from hpctool.submission import overwritten_devices
-from hpctool.submission.checks import Refused
-from hpctool.submission.finding import Finding
+from hpctool.submission.finding import Finding, warnings_or_refusal
 
-_MOST_SHOWN = 5
 _SYNTAX_TIMEOUT_S = 30
 #: What only prepares a shell for the commands after it, and the option that does so for all.
 _PREPARATIONS = {
@@ -28,12 +26,7 @@ def run(commands: Sequence[Command]) -> list[str]:
     findings = [*(found for each in commands for found in _of_line(each)), *_syntax(commands)]
     # A list that a program wrote has the same fault on every line.
     firsts = list({finding.fix: finding for finding in reversed(findings)}.values())[::-1]
-    if certain := [finding for finding in firsts if finding.is_certain]:
-        raise Refused(
-            "\n".join(f"{finding.problem}\n{finding.fix}" for finding in certain[:_MOST_SHOWN]),
-            "Nothing was queued. --no-check submits it anyway.",
-        )
-    return [f"{finding.problem} {finding.fix}" for finding in firsts]
+    return warnings_or_refusal(firsts)
 
 
 def _of_line(command: Command) -> Iterator[Finding]:

@@ -3,19 +3,14 @@
 from collections.abc import Callable
 
 from hpctool.config import Config
-from hpctool.errors import HpctoolError
 from hpctool.slurm import associations, partitions, site
 from hpctool.slurm.errors import SlurmError
 from hpctool.slurm.request import Request
 from hpctool.submission import check_cluster, check_script
-from hpctool.submission.finding import Finding
+from hpctool.submission.finding import Finding, warnings_or_refusal
 from hpctool.submission.resolve import Resolved
 
 _FRESH_ENOUGH_S = 600
-
-
-class Refused(HpctoolError):
-    """The job would fail, or never start."""
 
 
 def run(
@@ -28,13 +23,7 @@ def run(
         if needs_cluster:
             raise
         release, findings = None, []
-    findings = [*check_script.findings(job, release), *findings]
-    if certain := [finding for finding in findings if finding.is_certain]:
-        raise Refused(
-            "\n".join(f"{finding.problem}\n{finding.fix}" for finding in certain),
-            "Nothing was queued. --no-check submits it anyway.",
-        )
-    return [f"{finding.problem} {finding.fix}" for finding in findings]
+    return warnings_or_refusal([*check_script.findings(job, release), *findings])
 
 
 def _against_cluster(

@@ -10,7 +10,7 @@ from hpctool.gpus.sharing import without_limits
 from hpctool.records import secrets
 from hpctool.slurm import directives, options, request
 from hpctool.slurm.batch import callers_environment
-from hpctool.slurm.directives import Header, ScriptError
+from hpctool.slurm.directives import Header
 from hpctool.slurm.options import Option
 from hpctool.slurm.request import CPU_OPTIONS, GPU_OPTIONS, MEMORY_OPTIONS, Request
 from hpctool.submission import gpu_requests, source
@@ -92,11 +92,7 @@ def resolve(spec: JobSpec, config: Config) -> Resolved:
 
 def _batch_script(spec: JobSpec, config: Config, folder: str, saved: Source, name: str) -> Resolved:
     source.require_batch_script(saved.text, name)
-    warnings = source.typography(saved, name)
-    try:
-        header = directives.read(saved.text, name, first_line=1 + saved.offset)
-    except ScriptError as error:
-        raise ScriptError(error.message, "\n".join(warnings) or error.hint) from None
+    header, warnings = source.read_header(saved, name)
     environment = without_limits(callers_environment())
     if spec.template.name:  # It was rendered earlier, for the GPUs that it names.
         environment = gpu_requests.without_variables(environment, header.components[0])
@@ -108,7 +104,7 @@ def _batch_script(spec: JobSpec, config: Config, folder: str, saved: Source, nam
         # A pipe, as in `submit <(make_script)`, cannot be read a second time.
         is_as_saved=spec.script is None and not saved.mended and _is_lasting(resolved.path),
         notices=notices,
-        warnings=(*warnings, *source.ignored_directives(saved, header, name)),
+        warnings=tuple(warnings),
     )
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from hpctool.errors import did_you_mean
+from hpctool.slurm import directives
 from hpctool.slurm.directives import Header, ScriptError, is_directive
 
 #: Slurm's own default limit is 4 MiB, and the payload needs a little of that.
@@ -92,21 +93,26 @@ def has_directives(text: str) -> bool:
     return re.search("^#SBATCH", text, re.MULTILINE) is not None
 
 
-def typography(source: Source, name: str) -> list[str]:
-    """Comes before the directives are read, since it explains why that fails."""
+def read_header(source: Source, name: str) -> tuple[Header, list[str]]:
+    """The directives, and warnings about those that are not read as they were meant."""
+    pasted = _typography(source, name)
+    try:
+        header = directives.read(source.text, name, first_line=1 + source.offset)
+    except ScriptError as error:
+        raise ScriptError(error.message, "\n".join(pasted) or error.hint) from None
+    ignored = [
+        f"{name}:{index + 1 + source.offset}: {why}" for index, why in _ignored(source, header)
+    ]
+    return header, pasted + ignored[:_MOST_WARNINGS]
+
+
+def _typography(source: Source, name: str) -> list[str]:
     return [
         f"{name}:{number}: typographic character {match[0]!r} (U+{ord(match[0]):04X}) in a "
         "directive. sbatch knows only plain dashes, quotes and spaces: retype it."
         for number, line in enumerate(source.text.split("\n"), 1 + source.offset)
         if is_directive(line) and (match := _TYPOGRAPHIC.search(_without_comment(line)))
     ][:_MOST_WARNINGS]
-
-
-def ignored_directives(source: Source, header: Header, name: str) -> list[str]:
-    found = [
-        f"{name}:{index + 1 + source.offset}: {why}" for index, why in _ignored(source, header)
-    ]
-    return found[:_MOST_WARNINGS]
 
 
 def _ignored(source: Source, header: Header) -> Iterator[tuple[int, str]]:
