@@ -41,7 +41,7 @@ def parts(config: Config, raw_id: str) -> list[Part]:
 
 
 def grant_of(place: NodeAllocation, *, by_index: bool = False) -> Grant:
-    held = [item for item in place.gres if item.name in ("gpu", *gres.SHARE_KINDS) and item.amount]
+    held = [item for item in place.gres if item.name in gres.GPU_KINDS and item.amount]
     indices = tuple(index for item in held for index in item.indices)
     shared = bool(held) and not place.gpus
     return Grant(len(indices) or 1 if shared else place.gpus, shared, indices if by_index else ())
@@ -116,8 +116,7 @@ def log_behind(descriptor: int) -> str | None:
 
 
 def _stored_place(place: NodeAllocation) -> model.NodeAllocation:
-    kinds = ("gpu", *gres.SHARE_KINDS)
-    held = next((item for item in place.gres if item.name in kinds and item.amount), None)
+    held = next((item for item in place.gres if item.name in gres.GPU_KINDS and item.amount), None)
     return model.NodeAllocation(
         node=place.node,
         gpus=grant_of(place).devices,

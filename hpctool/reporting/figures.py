@@ -151,9 +151,8 @@ def _without_gpus(word: str) -> str | None:
     """Other generic resources, such as a local disk, are still needed."""
     if not word.startswith("--gres="):
         return word
-    asked = gres.parse(word.removeprefix("--gres="))
-    others = [str(item) for item in asked if item.name not in ("gpu", *gres.SHARE_KINDS)]
-    return f"--gres={','.join(others)}" if others else None
+    others = gres.besides_gpus(word.removeprefix("--gres="))
+    return f"--gres={','.join(map(str, others))}" if others else None
 
 
 def _share_options(share: Share) -> list[str]:

@@ -13,8 +13,6 @@ from hpctool.slurm import gres, partitions, values
 from hpctool.slurm.partitions import Node, Partition
 from hpctool.slurm.request import Request
 
-GPU_KINDS = ("gpu", *gres.SHARE_KINDS)
-
 
 class Candidates(NamedTuple):
     allowed: list[Offer]
@@ -33,7 +31,7 @@ def of_request(
     everything = offers.of_partitions(config, known, request.get("account"), request.get("qos"))
     names = _partition_names(request, known)
     gpu_type = gpu_type or next(
-        (g.type for g in request.gres_per_node if g.name in GPU_KINDS), None
+        (g.type for g in request.gres_per_node if g.name in gres.GPU_KINDS), None
     )
     inside = [offer for offer in everything if offer.partition.name in names]
     allowed = [

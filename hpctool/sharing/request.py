@@ -100,8 +100,7 @@ def _require_no_step_with_gpus(script: str) -> None:
 
 
 def _options(chosen: Placement, request: Request) -> list[str]:
-    kept = [item for item in gres.parse(request.get("gres")) if item.name != "none"]
-    kept = [item for item in kept if item.name not in candidates.GPU_KINDS]
+    kept = gres.besides_gpus(request.get("gres"))
     partition = chosen.offer.partition.name
     options = [] if request.get("partition") == partition else [f"--partition={partition}"]
     options += [f"--gres={','.join(map(str, [chosen.gres, *kept]))}"]

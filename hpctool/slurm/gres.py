@@ -8,6 +8,7 @@ from typing import NamedTuple
 from hpctool.slurm import values
 
 SHARE_KINDS = ("shard", "mps")
+GPU_KINDS = ("gpu", *SHARE_KINDS)
 _ITEM = re.compile(r"([^,()]+)(?:\(([^()]*)\))?")
 _MOST_DEVICES = 1024
 
@@ -41,6 +42,11 @@ def parse(text: str | None) -> tuple[Gres, ...]:
 
 def total(resources: Iterable[Gres], name: str = "gpu", type: str | None = None) -> int:
     return sum(g.amount for g in resources if g.name == name and type in (None, g.type))
+
+
+def besides_gpus(text: str | None) -> list[Gres]:
+    """What else a `--gres` asks for, such as a local disk."""
+    return [item for item in parse(text) if item.name not in (*GPU_KINDS, "none")]
 
 
 @_remembered

@@ -6,12 +6,10 @@ from hpctool.slurm import gres, values
 from hpctool.slurm.options import Option
 from hpctool.slurm.request import GPU_OPTIONS, OPTION_OF_VARIABLE
 
-_KINDS = ("gpu", *gres.SHARE_KINDS)
-
 
 def is_gpu_request(option: Option) -> bool:
     if option.name == "gres":
-        return any(name in _KINDS for name, _ in _items(option))
+        return any(name in gres.GPU_KINDS for name, _ in _items(option))
     return option.name in GPU_OPTIONS
 
 
@@ -19,12 +17,12 @@ def with_other_gres(kept: list[Option], history: Iterable[Option]) -> list[Optio
     """`kept`, with what `--gres` asked for beside GPUs in `history`, such as `nvme:200`."""
     others: dict[str, str] = {}
     for option in (option for option in history if option.name == "gres"):
-        own = {name: text for name, text in _items(option) if name not in _KINDS}
+        own = {name: text for name, text in _items(option) if name not in gres.GPU_KINDS}
         others = others | own if is_gpu_request(option) else own
     if not others or not any(map(is_gpu_request, kept)):
         return kept
     last = next((option for option in reversed(kept) if option.name == "gres"), Option("gres"))
-    gpus = [text for name, text in _items(last) if name in _KINDS]
+    gpus = [text for name, text in _items(last) if name in gres.GPU_KINDS]
     rest = [option for option in kept if option.name != "gres"]
     return [*rest, Option("gres", ",".join([*gpus, *others.values()]))]
 

@@ -70,7 +70,7 @@ def render(
         ],
         "nodes": nodes,
         "gpus_per_node": gpus,
-        "uses_gpu": any(item.name in ("gpu", *gres.SHARE_KINDS) for item in per_node),
+        "uses_gpu": any(item.name in gres.GPU_KINDS for item in per_node),
         "launcher": launcher,
         "starts_tasks": starts_tasks,
         "tasks": shape.tasks,
