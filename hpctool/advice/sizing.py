@@ -129,20 +129,10 @@ def gpu_options(usage: Usage, per_node: int, gres_type: str | None = None) -> tu
 
 
 def _cpus(usage: Usage, gpus: int) -> tuple[int, Advice | None]:
-    held, used, per_task = usage.cpus or 1, usage.cpu_cores, usage.cpus_per_task
-    left, each = held, _gpus_per_task(usage)
-    has_fewer_tasks = bool(each and each <= gpus < usage.gpus_per_node)
-    if has_fewer_tasks or (usage.asked("cpus-per-gpu") and gpus < usage.gpus_per_node):
-        left = max(held * gpus // usage.gpus_per_node, 1)
-    if used is None or not per_task or not usage.is_complete:
+    held, used = usage.cpus or 1, usage.cpu_cores
+    left, tasks = _cpus_left(usage, gpus), _tasks_left(usage, gpus)
+    if used is None or not tasks or not usage.is_complete:
         return left, None
-    tasks = max(held // per_task, 1)
-    if usage.request is not None:
-        tasks = min(tasks, math.ceil(Request(usage.request).tasks / usage.nodes))
-    if held > _THREADS * tasks * per_task:
-        return left, None  # It was given whole nodes, whatever it asked for.
-    if has_fewer_tasks:
-        tasks = max(tasks * gpus // usage.gpus_per_node, 1)
     wanted = math.ceil(max(used * MARGIN, gpus, 1) / tasks) * tasks
     text = f"It kept {used:.1f} of {count_of(held, 'CPU')} busy on average"
     is_starved = usage.gpus_used and (usage.utilization_percent or 100) < BUSY_PERCENT
@@ -162,6 +152,32 @@ def _cpus(usage: Usage, gpus: int) -> tuple[int, Advice | None]:
     if usage.asked("cpus-per-gpu"):
         option = f"--cpus-per-gpu={math.ceil(wanted / max(gpus, 1))}"
     return wanted, Advice("cpus", text, (option,))
+
+
+def _loses_tasks(usage: Usage, gpus: int) -> bool:
+    each = _gpus_per_task(usage)
+    return bool(each and each <= gpus < usage.gpus_per_node)
+
+
+def _cpus_left(usage: Usage, gpus: int) -> int:
+    """What the same request gives a node once it has only `gpus`."""
+    held = usage.cpus or 1
+    if _loses_tasks(usage, gpus) or (usage.asked("cpus-per-gpu") and gpus < usage.gpus_per_node):
+        return max(held * gpus // usage.gpus_per_node, 1)
+    return held
+
+
+def _tasks_left(usage: Usage, gpus: int) -> int | None:
+    """On a node with `gpus`. None where the CPUs do not follow from the tasks."""
+    held, per_task = usage.cpus or 1, usage.cpus_per_task
+    if not per_task:
+        return None
+    tasks = max(held // per_task, 1)
+    if usage.request is not None:
+        tasks = min(tasks, math.ceil(Request(usage.request).tasks / usage.nodes))
+    if held > _THREADS * tasks * per_task:
+        return None  # It was given whole nodes, whatever it asked for.
+    return max(tasks * gpus // usage.gpus_per_node, 1) if _loses_tasks(usage, gpus) else tasks
 
 
 def _slowdown(usage: Usage, cpus: int) -> float:
