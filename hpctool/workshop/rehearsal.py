@@ -93,8 +93,8 @@ class Rehearsal:
         #: The last that Slurm said of each job that we submitted. None before the first look.
         self._jobs: dict[str, Job | None] = {}
         self._open: set[str] = set()
-        #: The numbers of the exercises that have begun and not ended.
-        self._unfinished: set[int] = set()
+        #: The steps left of each exercise that has begun, with its number.
+        self._under_way: dict[Generator[None, None, Outcome], int] = {}
         #: By job script, where a recommendation took it to another card than the course's.
         self._sites: dict[str, Site] = {}
 
@@ -103,23 +103,23 @@ class Rehearsal:
     ) -> list[Outcome]:
         """`parallel` exercises at a time. However it ends, none of its jobs stays in the queue."""
         waiting = [self._course.exercise(number) for number in numbers]
-        under_way: list[Generator[None, None, Outcome]] = []
         outcomes, began = [], time.monotonic()
         try:
-            while waiting or under_way:
-                while waiting and len(under_way) < parallel:
-                    under_way.append(self._exercise(waiting.pop(0)))
-                for steps in list(under_way):
+            while waiting or self._under_way:
+                while waiting and len(self._under_way) < parallel:
+                    exercise = waiting.pop(0)
+                    self._under_way[self._exercise(exercise)] = exercise.number
+                for steps in list(self._under_way):
                     try:
                         next(steps)
                     except StopIteration as end:
-                        under_way.remove(steps)
+                        del self._under_way[steps]
                         outcomes.append(end.value)
                         on_outcome(end.value)
                 time.sleep(min(_POLL_S[0] + (time.monotonic() - began) / 100, _POLL_S[1]))
                 self._look()
         finally:
-            for steps in under_way:
+            for steps in self._under_way:
                 steps.close()
             self._cancel(sorted(self._open | self._in_queue()))
         return sorted(outcomes, key=lambda outcome: outcome.exercise)
@@ -148,7 +148,6 @@ class Rehearsal:
         limits = [f"{script} cannot run here: {why}." for script, why in obstacles.items()]
         runs = [run for run in exercise.runs if run.script not in obstacles]
         started: dict[str, Run] = {}
-        self._unfinished.add(exercise.number)
         try:
             failures = yield from self._unmended(
                 [r for r in runs if r.breaks_with], started, limits
@@ -157,13 +156,12 @@ class Rehearsal:
                 files.write_private(self._course.folder / name, text)
             yield from self._to_their_end(runs, started)
             # A learner goes in order, so a check may count on earlier jobs having left the queue.
-            while min(self._unfinished) < exercise.number:
+            while min(self._under_way.values()) < exercise.number:
                 yield
             failures += [f.text for f in self._check(exercise).findings if not f.done]
         except HpctoolError as error:
             self._cancel([job_id for job_id in started if job_id in self._open])
             failures = [error.message]
-        self._unfinished.discard(exercise.number)
         return self._outcome(exercise, started, failures, limits)
 
     def _check(self, exercise: Exercise) -> checks.Result:
