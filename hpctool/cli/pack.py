@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from hpctool import placing
-from hpctool.cli import output
+from hpctool.cli import output, submit_view
 from hpctool.cli import submit as submit_cli
 from hpctool.cli.options import load_config
 from hpctool.cli.sbatch_words import SbatchCommand
@@ -72,7 +72,7 @@ def command(**given: Any) -> int:
     for line in (*about_card, *about_pack):
         output.note(output.wrap(line))
     if given["dry_run"] or "test-only" in job.wishes:
-        submit_cli.rehearse(job, config, {**given, "verbose": False})
+        submit_view.rehearse(job, config, {**given, "verbose": False})
         return 0
     submitted = submit.send(job, config)
     _announce(submitted, job, len(packed.commands), given)
@@ -102,7 +102,7 @@ def _announce(
         folder = os.path.join(job.workdir, logs)
         output.print_json(submitted._asdict() | {"commands": count, "logs": folder})
     else:
-        submit_cli.announce(submitted, parsable=given["parsable"], next_steps=False)
+        submit_view.announce(submitted, parsable=given["parsable"], next_steps=False)
     if not (given["as_json"] or given["parsable"]):
         output.say(f"The commands' logs: {os.path.join(logs, 'LINE.log')}")
         output.note(f"Next: hpctool gpu-util {submitted.job_id}")

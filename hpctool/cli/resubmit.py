@@ -4,7 +4,7 @@ import click
 
 from hpctool.cli import options, output
 from hpctool.cli.sbatch_words import SbatchCommand
-from hpctool.cli.submit import announce
+from hpctool.cli.submit_view import announce
 from hpctool.diagnose import resubmit
 from hpctool.diagnose.resubmit import Plan
 

@@ -1,23 +1,19 @@
 """`hpctool submit`."""
 
 import os
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import click
 
-from hpctool.cli import output
+from hpctool.cli import output, submit_view
 from hpctool.cli.options import backend_option, complete_partition, json_option, load_config
 from hpctool.cli.sbatch_words import SbatchCommand
 from hpctool.config import Config
 from hpctool.errors import UsageError
 from hpctool.settings import RUNTIMES
 from hpctool.submission import source, submit
-from hpctool.submission.resolve import Resolved
 from hpctool.submission.spec import LAUNCHERS, JobSpec, TemplateOptions
-from hpctool.submission.submit import Submitted
-from hpctool.text import count_of
 
 
 def _sbatch_option(*names: str, **settings: Any) -> Callable[[Any], Any]:
@@ -82,7 +78,7 @@ def command(**given: Any) -> int:
     spec = _placed(_spec(given), config, given)
     job = submit.prepare(spec, config, needs_cluster=not given["dry_run"])
     if given["dry_run"] or "test-only" in job.wishes:
-        rehearse(job, config, given)
+        submit_view.rehearse(job, config, given)
         return 0
     submitted = submit.send(job, config)
     if given["verbose"]:
@@ -94,41 +90,15 @@ def command(**given: Any) -> int:
 
         workspace.announce(submitted, config, given["as_json"])
     elif "quiet" not in job.wishes or given["as_json"]:
-        announce(submitted, as_json=given["as_json"], parsable=parsable, next_steps=not waits)
+        submit_view.announce(
+            submitted, as_json=given["as_json"], parsable=parsable, next_steps=not waits
+        )
     if not waits:
         return 0
     from hpctool.cli.following import see_through
 
     shown = {"show_log": given["follow"], "to_stderr": given["as_json"]}
     return see_through(config, submitted.job_id, cluster=submitted.cluster, **shown)
-
-
-def announce(
-    submitted: Submitted, *, as_json: bool = False, parsable: bool = False, next_steps: bool = True
-) -> None:
-    tell(submitted.notices, submitted.warnings)
-    job_id = submitted.job_id
-    if as_json:
-        output.print_json(submitted._asdict())
-    elif parsable:
-        print(f"{job_id};{submitted.cluster}" if submitted.cluster else job_id)
-    else:
-        gpus = f", {count_of(submitted.gpus, 'GPU')}" if submitted.gpus else ""
-        where = f" on cluster {submitted.cluster}" if submitted.cluster else ""
-        output.say(
-            "Submitted job ", output.Styled(job_id, "bold"), f"{where} ({submitted.name}{gpus})"
-        )
-        output.say(f"Log: {_short(submitted.stdout)}")
-        if submitted.stderr != submitted.stdout:
-            output.say(f"Errors: {_short(submitted.stderr)}")
-        if next_steps and submitted.cluster:
-            output.note(f"Next: squeue --me --clusters={submitted.cluster}")
-            output.note("      hpctool's other commands see only the cluster that they run on.")
-        elif next_steps:
-            output.note("Next: hpctool queue")
-            output.note(f"      hpctool logs -f {job_id}")
-            output.note(f"      hpctool gpu-util {job_id}")
-    sys.stdout.flush()
 
 
 def _spec(given: dict[str, Any]) -> JobSpec:
@@ -170,27 +140,3 @@ def _placed(spec: JobSpec, config: Config, given: dict[str, Any]) -> JobSpec:
     for line in explanation:
         output.note(output.wrap(line))
     return spec
-
-
-def rehearse(job: Resolved, config: Config, given: dict[str, Any]) -> None:
-    tell(job.notices, job.warnings)
-    if given["dry_run"]:
-        with_recorder = given["verbose"] and config.flag("recorder.enabled")
-        key, text = "script", submit.standalone_script(job, config, with_recorder=with_recorder)
-    else:
-        key, text = "forecast", submit.forecast(job, config) + "\n"
-    if given["as_json"]:
-        output.print_json({"job_id": None, "backend": None, key: text, "warnings": job.warnings})
-    else:
-        sys.stdout.buffer.write(text.encode(errors="surrogateescape"))
-
-
-def tell(notices: tuple[str, ...], warnings: tuple[str, ...]) -> None:
-    for notice in notices:
-        output.note(f"note: {notice}")
-    for warning in warnings:
-        output.warn(warning)
-
-
-def _short(path: str) -> str:
-    return path.removeprefix(os.getcwd() + os.sep)

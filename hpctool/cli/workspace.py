@@ -3,8 +3,7 @@
 import sys
 from pathlib import Path
 
-from hpctool.cli import output
-from hpctool.cli import submit as submit_cli
+from hpctool.cli import output, submit_view
 from hpctool.cli.following import WaitNotes
 from hpctool.config import Config
 from hpctool.payload.notebook import Workspace, directions
@@ -15,7 +14,7 @@ from hpctool.text import format_duration
 
 def announce(submitted: Submitted, config: Config, as_json: bool) -> None:
     job_id = submitted.job_id
-    submit_cli.tell(submitted.notices, submitted.warnings)
+    submit_view.tell(submitted.notices, submitted.warnings)
     output.note(f"Submitted job {job_id}. Waiting for JupyterLab; Ctrl-C leaves the job as it is.")
     try:
         workspace = await_answer(config, job_id, WaitNotes())

@@ -140,7 +140,7 @@ def _too_small(case: Case, diagnosis: Diagnosis, shortage: Shortage) -> Diagnosi
         fix=fix,
         detail="too-small",
         cure=cure,
-        _card_mib=offer.memory_mib or 0,
+        cure_card_mib=offer.memory_mib or 0,
         notes=(*diagnosis.notes, *notes),
     )
 

@@ -69,7 +69,7 @@ def _refusal(job_id: str, diagnosis: Diagnosis) -> HpctoolError:
 
 def _with_one_place(curable: list[Diagnosis]) -> list[str]:
     """The words of all cures. Where they move the job, the move to the largest card counts."""
-    cures = [each.cure or () for each in sorted(curable, key=lambda each: -each._card_mib)]
+    cures = [each.cure or () for each in sorted(curable, key=lambda each: -each.cure_card_mib)]
     move = next((cure for cure in cures if not all(w.startswith(_MERGEABLE) for w in cure)), ())
     return [*move, *(word for cure in cures for word in cure if word.startswith(_MERGEABLE))]
 

@@ -46,8 +46,8 @@ class Diagnosis:
     source: str | None = None
     #: Of an array or a heterogeneous job, the parts that failed, by cause.
     failed_tasks: dict[str, list[str]] | None = None
-    #: Of the card that `cure` moves the job to.
-    _card_mib: int = field(default=0, repr=False, compare=False)
+    #: Of the card that `cure` moves the job to. It ranks the cures of an array, and is not shown.
+    cure_card_mib: int = field(default=0, repr=False, compare=False)
 
     def to_json(self) -> dict[str, Any]:
-        return {name: value for name, value in asdict(self).items() if not name.startswith("_")}
+        return {name: value for name, value in asdict(self).items() if name != "cure_card_mib"}

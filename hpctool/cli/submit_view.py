@@ -1,0 +1,64 @@
+"""What the commands that submit a job print about it."""
+
+import os
+import sys
+from typing import Any
+
+from hpctool.cli import output
+from hpctool.config import Config
+from hpctool.submission import submit
+from hpctool.submission.resolve import Resolved
+from hpctool.submission.submit import Submitted
+from hpctool.text import count_of
+
+
+def announce(
+    submitted: Submitted, *, as_json: bool = False, parsable: bool = False, next_steps: bool = True
+) -> None:
+    tell(submitted.notices, submitted.warnings)
+    job_id = submitted.job_id
+    if as_json:
+        output.print_json(submitted._asdict())
+    elif parsable:
+        print(f"{job_id};{submitted.cluster}" if submitted.cluster else job_id)
+    else:
+        gpus = f", {count_of(submitted.gpus, 'GPU')}" if submitted.gpus else ""
+        where = f" on cluster {submitted.cluster}" if submitted.cluster else ""
+        output.say(
+            "Submitted job ", output.Styled(job_id, "bold"), f"{where} ({submitted.name}{gpus})"
+        )
+        output.say(f"Log: {_short(submitted.stdout)}")
+        if submitted.stderr != submitted.stdout:
+            output.say(f"Errors: {_short(submitted.stderr)}")
+        if next_steps and submitted.cluster:
+            output.note(f"Next: squeue --me --clusters={submitted.cluster}")
+            output.note("      hpctool's other commands see only the cluster that they run on.")
+        elif next_steps:
+            output.note("Next: hpctool queue")
+            output.note(f"      hpctool logs -f {job_id}")
+            output.note(f"      hpctool gpu-util {job_id}")
+    sys.stdout.flush()
+
+
+def rehearse(job: Resolved, config: Config, given: dict[str, Any]) -> None:
+    tell(job.notices, job.warnings)
+    if given["dry_run"]:
+        with_recorder = given["verbose"] and config.flag("recorder.enabled")
+        key, text = "script", submit.standalone_script(job, config, with_recorder=with_recorder)
+    else:
+        key, text = "forecast", submit.forecast(job, config) + "\n"
+    if given["as_json"]:
+        output.print_json({"job_id": None, "backend": None, key: text, "warnings": job.warnings})
+    else:
+        sys.stdout.buffer.write(text.encode(errors="surrogateescape"))
+
+
+def tell(notices: tuple[str, ...], warnings: tuple[str, ...]) -> None:
+    for notice in notices:
+        output.note(f"note: {notice}")
+    for warning in warnings:
+        output.warn(warning)
+
+
+def _short(path: str) -> str:
+    return path.removeprefix(os.getcwd() + os.sep)
