@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 
 from hpctool import config as configuration
 from hpctool import placing
-from hpctool.config import Config
 from hpctool.errors import UsageError
 from hpctool.slurm.options import Option
 from hpctool.submission import cancel as cancelling
@@ -42,7 +41,6 @@ def submit(
     hook: bool | None = None,
     check: bool | None = None,
     backend: str | None = None,
-    config: Config | None = None,
     **sbatch_options: str | int | bool | None,
 ) -> Submitted:
     """Do what `hpctool submit` does.
@@ -63,7 +61,7 @@ def submit(
         "recorder.hook": hook,
         "submit.check": check,
     }
-    config = (config or configuration.load()).with_flags(flags)
+    config = configuration.load().with_flags(flags)
     spec = JobSpec(
         file=_text(file),
         wrap=wrap,
@@ -108,10 +106,9 @@ def cancel(
     name: str | None = None,
     state: str | None = None,
     partition: str | None = None,
-    config: Config | None = None,
 ) -> Cancelled:
     """Do what `hpctool cancel` does, without asking."""
-    config = config or configuration.load()
+    config = configuration.load()
     ids = [str(job_id) for job_id in job_ids]
     plan = cancelling.plan(config, ids, everything=all, name=name, state=state, partition=partition)
     return cancelling.carry_out(config, plan)

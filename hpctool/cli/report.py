@@ -8,7 +8,7 @@ from hpctool.cli import gpu_tables, options, output
 from hpctool.cli.output import Styled
 from hpctool.reporting import export, wording
 from hpctool.reporting.model import Report
-from hpctool.reporting.report import report
+from hpctool.reporting.report import sum_up
 from hpctool.reporting.wording import Table
 
 
@@ -31,7 +31,7 @@ def command(job_id: str | None, page: Path | None, as_json: bool) -> None:
       hpctool report 162841
       hpctool report 162841 --html report.html
     """
-    summed = report(job_id, config=options.load_config())
+    summed = sum_up(options.load_config(), job_id)
     if page and str(page) == "-":
         click.echo(summed.as_html().encode())
     elif as_json:

@@ -26,15 +26,13 @@ class SeveralJobs(HpctoolError):
         self.running = running
 
 
-def gpu_util(
-    job_id: str | int | None = None, *, node_view: bool = False, config: Config | None = None
-) -> GpuUtil:
+def gpu_util(job_id: str | int | None = None, *, node_view: bool = False) -> GpuUtil:
     """The GPUs and processes of one of your jobs, now. With no id, of your one running job.
 
     `status` tells a job with live figures from one that is pending, finished or has no GPU.
     Raises `HpctoolError` for an unknown job or another user's.
     """
-    config = config or configuration.load()
+    config = configuration.load()
     return combined(job_id, [look(config, f, node_view=node_view) for f in chosen(config, job_id)])
 
 

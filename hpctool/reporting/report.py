@@ -29,12 +29,15 @@ _MOST_TELLING_STATES = ("OUT_OF_MEMORY", "TIMEOUT", "FAILED")
 _OPTIONS_UNKNOWN = "The options that sbatch was given are not known: add them to the command."
 
 
-def report(job_id: str | int | None = None, *, config: Config | None = None) -> Report:
+def report(job_id: str | int | None = None) -> Report:
     """Sum up one of your jobs, finished or running. With no id, the one you submitted last.
 
     Raises `HpctoolError` for an unknown job or another user's.
     """
-    config = config or configuration.load()
+    return sum_up(configuration.load(), job_id)
+
+
+def sum_up(config: Config, job_id: str | int | None) -> Report:
     found = job_facts.find(config, last_job_id(config) if job_id is None else job_id)
     job_facts.require_mine(found[0])
     parts = [(facts, figures.summary_of(facts)) for facts in found]

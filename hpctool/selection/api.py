@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Literal
 
 from hpctool import config as configuration
-from hpctool.config import Config
 from hpctool.errors import UsageError
 from hpctool.selection import engine, script
 from hpctool.selection.answer import Answer
@@ -37,7 +36,6 @@ def select_gpu(
     name: str | None = None,
     timeout_s: float = 60,
     allow_unprotected: bool = False,
-    config: Config | None = None,
 ) -> Answer:
     """Rank GPUs for a Python file, a string of code or a module, as `gpu-selection run` does.
 
@@ -68,4 +66,4 @@ def select_gpu(
         max_batch=max_batch,
         allow_unprotected=allow_unprotected,
     )
-    return engine.run(request, config or configuration.load())
+    return engine.run(request, configuration.load())
