@@ -1,6 +1,8 @@
 """Submits wrapped scripts with plain sbatch, and reads what they recorded."""
 
 import os
+import signal
+from contextlib import suppress
 from pathlib import Path
 
 from hpctool import config
@@ -77,3 +79,11 @@ def pids_naming(text):
 def samplers_of(run):
     named = pids_naming(f"run={run.folder}")
     return [pid for pid, name in named.items() if name == "hpctool-sampler"]
+
+
+def kill_samplers(run):
+    samplers = samplers_of(run)  # For a moment, a child that tidies the records is one too.
+    assert samplers
+    for pid in samplers:
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)

@@ -1,7 +1,6 @@
 """What is kept of a job: on all its nodes, in all its parts, and however it ends."""
 
 import os
-import signal
 import stat
 import time
 from pathlib import Path
@@ -100,8 +99,7 @@ def test_peaks_survive_sigkill_of_the_whole_job(cluster):
     Path("more").touch()
     jobs.sample_where(job_id, lambda s: len(s.processes) == 2)
     run = jobs.run_of(job_id)
-    for pid in jobs.samplers_of(run):
-        os.kill(pid, signal.SIGKILL)
+    jobs.kill_samplers(run)
     cluster.run("scancel", "--signal=KILL", "--full", job_id)
     cluster.wait(job_id)
     summary = run.refreshed().summary()

@@ -1,12 +1,9 @@
 """A wrapped script does just what it does under plain sbatch, whatever becomes of the payload."""
 
-import os
 import shlex
 import shutil
-import signal
 import subprocess
 import sys
-from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -124,11 +121,7 @@ while true; do sleep 0.1 & wait; done"""
     run = jobs.run_of(job_id)
     cluster.run("scancel", "--batch", "--signal=USR1", job_id)
     cluster.wait_for_log(job_id, "usr1")
-    samplers = jobs.samplers_of(run)  # For a moment, a child that tidies the records is one too.
-    assert samplers
-    for sampler in samplers:
-        with suppress(ProcessLookupError):
-            os.kill(sampler, signal.SIGKILL)
+    jobs.kill_samplers(run)
     cluster.run("scancel", "--batch", "--signal=USR2", job_id)
     assert cluster.wait(job_id) == "FAILED"
     assert cluster.job(job_id)["ExitCode"] == "5:0"
