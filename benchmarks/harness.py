@@ -22,8 +22,6 @@ Variables = Mapping[str, str | None] | None
 
 class Timing(NamedTuple):
     median_s: float
-    fastest_s: float
-    slowest_s: float
     peak_rss_mib: float
 
 
@@ -71,8 +69,7 @@ class Bench:
                 seconds[name].append(_seconds(_words(named[name]), env))
             order.append(order.pop(0))
         return {
-            name: Timing(statistics.median(times), min(times), max(times), peaks[name])
-            for name, times in seconds.items()
+            name: Timing(statistics.median(times), peaks[name]) for name, times in seconds.items()
         }
 
     def compare(

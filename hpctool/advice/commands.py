@@ -54,11 +54,6 @@ class Rerun(NamedTuple):
         return line if _is_here(self.folder) else f"cd {shlex.quote(str(self.folder))} && {line}"
 
 
-def submit_command(options: Sequence[str], file: str | None, args: Sequence[str] = ()) -> str:
-    """`file` is None where the options say what runs, as `--wrap` does."""
-    return _line("submit", options, file and as_typed(file), args)
-
-
 def pack_command(options: Sequence[str], gpu_memory: str) -> str:
     return _line("pack", [*options, f"--gpu-memory={gpu_memory}"], "commands.txt", ())
 

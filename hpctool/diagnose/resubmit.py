@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
-from hpctool import config as configuration
 from hpctool.config import Config
 from hpctool.diagnose import array_tasks, remedy
 from hpctool.diagnose.case import kept_name, log_files
@@ -62,21 +61,6 @@ class Resubmitted(NamedTuple):
         changes = [change._asdict() for change in self.changes]
         own = {"resubmits": self.resubmits, "changes": changes, "kept_logs": self.kept_logs}
         return self.submitted._asdict() | own
-
-
-def resubmit(
-    job_id: str | int,
-    *,
-    fix: bool = False,
-    options: Sequence[str] = (),
-    config: Config | None = None,
-) -> Resubmitted:
-    """Submit a recorded job again. `options` are sbatch's, and go before what `fix` changes.
-
-    With `fix`, raises `HpctoolError` where no change of resources will help.
-    """
-    config = config or configuration.load()
-    return carry_out(config, plan(config, job_id, fix=fix, options=options))
 
 
 def plan(

@@ -24,8 +24,6 @@ class Gres(NamedTuple):
     indices: tuple[int, ...] = ()
     #: Shares in use on each GPU of the node, where Slurm says. None: that GPU is taken whole.
     used_per_gpu: tuple[int | None, ...] = ()
-    #: Shares that each GPU of the node offers, where Slurm says.
-    total_per_gpu: tuple[int, ...] = ()
 
     def __str__(self) -> str:
         return ":".join(filter(None, (self.name, self.type, str(self.amount))))
@@ -68,12 +66,11 @@ def _item(head: str, detail: str) -> Gres:
     gres = Gres(name, rest[0] if rest and rest[0] else None, 1 if amount is None else amount)
     if detail.startswith("IDX:"):
         return gres._replace(indices=_indices(detail[4:]))
-    shares = re.findall(r"(-|\d{1,9})/(\d{1,9})", detail, re.A)
-    used = tuple(values.integer(share) for share, _ in shares)
+    shares = re.findall(r"(-|\d{1,9})/\d", detail, re.A)
+    used = tuple(map(values.integer, shares))
     return gres._replace(
         indices=tuple(index for index, share in enumerate(used) if share),
         used_per_gpu=used,
-        total_per_gpu=tuple(int(offered) for _, offered in shares),
     )
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from hpctool import config
-from hpctool.diagnose.resubmit import plan, resubmit
+from hpctool.diagnose.resubmit import carry_out, plan
 from hpctool.errors import HpctoolError
 from hpctool.submission.spec import JobSpec
 from hpctool.submission.submit import submit
@@ -15,6 +15,11 @@ from tests.diagnose.asking import diagnose
 
 TOO_BIG = "import torch\ntorch.empty(30 * 2**30, dtype=torch.uint8, device='cuda')\n"
 NEEDS_GPU = "import torch\ntorch.ones(1).cuda()\n"
+
+
+def resubmit(job_id, **wishes):
+    loaded = config.load()
+    return carry_out(loaded, plan(loaded, job_id, **wishes))
 
 
 def start(workdir, name, text, *options, args=()):

@@ -40,7 +40,7 @@ def test_memory(text, mib):
         ("bandwidth:lustre:no_consume:4G", [Gres("bandwidth", "lustre", 4 << 30)]),
         ("gpu:(null):3(IDX:0,2-3)", [Gres("gpu", None, 3, (0, 2, 3))]),
         ("gpu:0(IDX:N/A),tmp(CNT:5)", [Gres("gpu", None, 0), Gres("tmp", None, 5)]),
-        ("shard:5(-/5,5/5,0/5)", [Gres("shard", None, 5, (1,), (None, 5, 0), (5, 5, 5))]),
+        ("shard:5(-/5,5/5,0/5)", [Gres("shard", None, 5, (1,), (None, 5, 0))]),
     ],
 )
 def test_generic_resources(text, expected):
