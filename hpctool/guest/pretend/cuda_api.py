@@ -254,6 +254,7 @@ def _install_accelerator() -> None:
         synchronizeDevice=_synchronize,
         emptyHostCache=do_nothing,
     )
+    put(torch, Event=Event, Stream=Stream)
 
 
 def put_accelerator(**answers: Any) -> None:

@@ -83,5 +83,9 @@ x = torch.arange(3.0, device="cuda")
 x[[0, 2]] = 5
 end.record()
 assert start.elapsed_time(end) > 0
+if hasattr(torch, "accelerator"):
+    with torch.Stream(device="cuda") as stream:
+        later = stream.record_event(torch.Event("cuda", enable_timing=True))
+    assert end.elapsed_time(later) > 0
 assert f"{x} {x.sum():.1f}" == "tensor([5., 1., 5.], device='cuda:0') 11.0"
 print("all equal")
