@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import sys
+from types import TracebackType
 from typing import Any
 
 import torch
@@ -15,9 +17,12 @@ _NO_DRIVER = (
     "Found no NVIDIA driver on your system. Please check that you have an NVIDIA GPU and "
     "installed a driver from http://www.nvidia.com/Download/index.aspx"
 )
+_OURS = (os.path.dirname(os.path.abspath(__file__)) + os.sep, torch._ops.__file__)
 
 
 def install() -> None:
+    if not os.environ.get("HPCTOOL_DEBUG"):
+        _hide_our_frames()
     if not simulated_gpus.cuda_devices():
         _act_as_cuda_build_without_gpu()
         return
@@ -27,6 +32,28 @@ def install() -> None:
     device.install(SimulatedNode())
     _serve_nccl_with_gloo()
     _keep_to_allocated_cores()
+
+
+def _hide_our_frames() -> None:
+    """On a GPU they would be C++, and a learner is told to read a traceback from its end."""
+    show = sys.excepthook
+
+    def show_theirs(kind: Any, error: BaseException, frames: TracebackType | None) -> None:
+        theirs = _their_frames(frames)
+        show(kind, error.with_traceback(theirs), theirs)
+
+    sys.excepthook = show_theirs
+
+
+def _their_frames(frames: TracebackType | None) -> TracebackType | None:
+    kept = []
+    while frames:
+        if not frames.tb_frame.f_code.co_filename.startswith(_OURS):
+            kept.append(frames)
+        frames = frames.tb_next
+    for entry in reversed(kept):
+        entry.tb_next, frames = frames, entry
+    return frames
 
 
 def _keep_to_allocated_cores() -> None:

@@ -151,3 +151,12 @@ def test_two_processes_train_one_model_over_nccl(node, tmp_path):
         ["cuda:0"],
         ["cuda:1"],
     ]
+
+
+def test_a_traceback_has_none_of_the_simulations_frames(node):
+    code = "import torch, torch._dynamo; torch.nn.Linear(4, 4).cuda()(torch.ones(3).cuda())"
+    variables = {"PYTHONPATH": str(GUEST / "boot"), "HPCTOOL_SIMULATED_GPUS": str(node)}
+    died = subprocess.run([PYTHON, "-c", code], env=variables, capture_output=True, text=True)
+    files = re.findall(r'File "(.*)"', died.stderr)
+    assert (died.returncode, files[0], os.path.basename(files[-1])) == (1, "<string>", "linear.py")
+    assert "shapes cannot be multiplied" in died.stderr
