@@ -1,5 +1,7 @@
 """`hpctool queue`."""
 
+import re
+
 import click
 
 from hpctool.cli import output
@@ -84,9 +86,16 @@ def _print_reasons(found: list[Job], why: dict[str, Explanation]) -> None:
         ids = ", ".join(job.id for job in group[:_MOST_IDS_SHOWN])
         if len(group) > _MOST_IDS_SHOWN:
             ids += f" and {count_of(len(group) - _MOST_IDS_SHOWN, 'other')}"
-        reason = f" ({group[0].reason})" if group[0].reason else ""
+        said = [group[0].reason, _shared_dependency(group)]
+        reason = f" ({', '.join(filter(None, said))})" if any(said) else ""
         text = output.wrap(f"{ids}{reason}: {explanation.sentence(group[0])}", rest="  ")
         output.say("\n", Styled(text, "red" if explanation.clears_by_itself is False else None))
+
+
+def _shared_dependency(group: list[Job]) -> str | None:
+    """Without the `(unfulfilled)` or `(failed)` that Slurm puts after each job."""
+    first, *others = {job.dependency for job in group}
+    return None if others or not first else re.sub(r"\(\w+\)", "", first)
 
 
 def _as_json(job: Job, why: Explanation | None) -> dict[str, object]:
@@ -97,6 +106,7 @@ def _as_json(job: Job, why: Explanation | None) -> dict[str, object]:
         "gpus": job.gpus,
         "gres": [str(item) for item in job.gres],
         "nodes": job.node_list,
+        "dependency": job.dependency,
         "explanation": why and why.text,
         "clears_by_itself": why and why.clears_by_itself,
         "action": why and why.action_for(job),

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.commands import wait_until
+
 BODY = "#!/bin/bash\n#SBATCH --job-name=saved\necho fine\n"
 
 
@@ -143,7 +145,7 @@ def test_script_is_frozen_and_dependencies_hold(cluster, script):
     first = cluster.hpctool("submit", "--parsable", "-H", script("echo original")).stdout.strip()
     second = script("echo second")
     after = cluster.hpctool("submit", "--parsable", "-d", f"afterok:{first}", second).stdout.strip()
-    assert cluster.states(after) == {"PENDING"}
+    wait_until(lambda: f"(Dependency, afterok:{first})" in cluster.hpctool("queue").stdout)
     cluster.run("scontrol", "release", first)
     assert cluster.wait(after) == "COMPLETED"
     assert cluster.log(first) == "original\n"
