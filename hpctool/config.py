@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from xdg_base_dirs import xdg_config_home
 
 from hpctool.errors import ConfigError, did_you_mean
+from hpctool.files import first_foreign
 from hpctool.settings import SETTINGS, Setting
 
 MAX_FILE_BYTES = 1 << 20
@@ -157,12 +158,21 @@ def _project_folder(notices: list[str]) -> Path | None:
         folder = parent / ".hpctool"
         if not os.path.isdir(folder):
             continue
-        parts = (folder, folder / "config.toml", folder / "templates", folder / "rules")
-        if all(p.stat().st_uid in (os.getuid(), 0) for p in parts if os.path.exists(p)):
+        if not (foreign := first_foreign(_parts_of(folder))):
             return folder
-        notices.append(f"{folder} belongs to another user and is ignored. Copy it to use it.")
+        what = "it" if foreign == folder else folder
+        notices.append(
+            f"{foreign} belongs to another user, so {what} is ignored. Copy it to use it."
+        )
         return None
     return None
+
+
+def _parts_of(project: Path) -> Iterator[Path]:
+    yield from (project, project / "config.toml")
+    for name in ("templates", "rules"):
+        for folder, _, names in os.walk(project / name):
+            yield from (Path(folder, each) for each in ("", *names))
 
 
 def _flatten(table: dict[str, Any], file: Path, prefix: str = "") -> Iterator[tuple[str, object]]:

@@ -1,6 +1,7 @@
 """Where hpctool keeps things, and how it writes them: privately and all at once."""
 
 import os
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -42,3 +43,12 @@ def write_private(path: Path, content: str | bytes, mode: int = 0o600) -> None:
     except BaseException:
         draft.unlink(missing_ok=True)
         raise
+
+
+def first_foreign(paths: Iterable[Path]) -> Path | None:
+    """The first that exists and belongs to another user, other than root."""
+    for path in paths:
+        with suppress(OSError):
+            if path.stat().st_uid not in (os.getuid(), 0):
+                return path
+    return None

@@ -4,6 +4,9 @@ from pathlib import Path
 import pytest
 
 from hpctool import config
+from hpctool.errors import ConfigError
+from hpctool.payload import runtime
+from tests.support.commands import HPCTOOL, run
 
 
 def write(path, text):
@@ -71,12 +74,45 @@ def test_a_site_locks_keys_and_switches_commands_off(hpctool):
     assert "switched off" in hpctool("templates", check=False).stderr
 
 
-def test_another_users_project_folder_is_not_used_without_a_word(workdir, monkeypatch):
+@pytest.fixture
+def give_away(monkeypatch):
+    """Only root can change an owner, so for others `stat` names a stranger."""
+
+    def give(path):
+        if os.getuid() == 0:
+            return os.chown(path, 65534, 65534)
+        stat = Path.stat
+
+        def as_theirs(asked, **options):
+            real = stat(asked, **options)
+            return (
+                os.stat_result((*real[:4], os.getuid() + 1, *real[5:])) if asked == path else real
+            )
+
+        monkeypatch.setattr(Path, "stat", as_theirs)
+
+    return give
+
+
+def test_no_job_runs_code_from_another_users_records_folder(workdir, give_away):
+    (workdir / "records").mkdir()
+    give_away(workdir / "records")
+    with pytest.raises(ConfigError, match="records belongs to another user"):
+        runtime.install(workdir / "records")
+    assert list((workdir / "records").iterdir()) == []
+
+
+def test_a_copied_template_is_private_whatever_the_umask(workdir):
+    run("bash", "-c", f"umask 0; {HPCTOOL} templates copy basic --project")
+    made = [workdir / ".hpctool", *(workdir / ".hpctool").rglob("*")]
+    assert [path.stat().st_mode & 0o777 for path in made] == [0o700, 0o700, 0o600]
+
+
+@pytest.mark.parametrize("theirs", ["", "config.toml", "templates/partials/run.j2"])
+def test_another_users_project_folder_is_not_used_without_a_word(workdir, give_away, theirs):
     folder = write(workdir / ".hpctool/config.toml", "submit.qos='theirs'").parent
-    if os.getuid() == 0:
-        os.chown(folder, 65534, 65534)
-    else:
-        monkeypatch.setattr(os, "getuid", lambda: folder.stat().st_uid + 1)
+    write(folder / "templates/partials/run.j2", "echo theirs")
+    give_away(folder / theirs)
     loaded = config.load()
     assert loaded.text("submit.qos") is None
     assert folder not in loaded.folders

@@ -10,8 +10,9 @@ from hpctool.advice import offers
 from hpctool.advice.offers import Offer
 from hpctool.config import Config, user_file
 from hpctool.diagnose import rulebook
-from hpctool.errors import HpctoolError
+from hpctool.errors import ConfigError, HpctoolError
 from hpctool.files import private_dir, write_private
+from hpctool.payload import runtime
 from hpctool.records import cap
 from hpctool.records.store import Store
 from hpctool.sharing.request import mixes_modes
@@ -170,6 +171,7 @@ def _records(config: Config) -> Check:
     move = f'Set records.dir in {user_file()}, such as [records] dir = "/scratch/$USER/hpctool".'
     trial = store.root / f".doctor-{os.urandom(4).hex()}"
     try:
+        runtime.require_own(store.root)
         private_dir(store.root)
         write_private(trial, "trial\n")
         trial.unlink()
@@ -177,6 +179,8 @@ def _records(config: Config) -> Check:
     except OSError as error:
         summary = f"Cannot write in {store.root}: {error.strerror}. Jobs run, but unrecorded."
         return Check("records", "problem", summary, move)
+    except ConfigError as error:
+        return Check("records", "problem", error.message, move)
     used = cap.usage(store)
     summary = (
         f"{store.root}: {format_mib(used.size_bytes / 2**20)} of {format_mib(limit.max_mib)}, "

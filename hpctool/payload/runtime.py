@@ -12,7 +12,8 @@ from functools import cache
 from pathlib import Path
 
 from hpctool import __version__
-from hpctool.files import private_dir, write_private
+from hpctool.errors import ConfigError
+from hpctool.files import first_foreign, private_dir, write_private
 from hpctool.payload import launch
 
 ARCHIVE, GUEST = "payload.pyz", "guest"
@@ -50,8 +51,18 @@ def command(root: Path, module: str) -> list[str]:
     return launch.python_command(interpreter(), [str(folder(root) / ARCHIVE)], module)
 
 
+def require_own(root: Path) -> None:
+    """As where somebody else was first to make /scratch/$USER/hpctool."""
+    if foreign := first_foreign([root, folder(root).parent, folder(root)]):
+        raise ConfigError(
+            f"{foreign} belongs to another user, who could change what your jobs run.",
+            "Set records.dir to a folder of your own, or submit with --no-record.",
+        )
+
+
 def install(root: Path) -> Path:
-    """Make sure that the snapshot exists, and mark it as in use. Raises OSError."""
+    """Make sure that the snapshot exists, and mark it as in use. Raises OSError and ConfigError."""
+    require_own(root)
     target = folder(root)
     try:
         os.utime(target / ARCHIVE)

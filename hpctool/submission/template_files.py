@@ -1,7 +1,6 @@
 """Where templates come from: the project, the user, the site, and last ours."""
 
 import re
-import shutil
 from pathlib import Path
 from typing import NamedTuple
 
@@ -57,6 +56,6 @@ def copy(config: Config, name: str, new_name: str | None = None, *, project: boo
     target = folder / "templates" / f"{new_name or name}{SUFFIX}"
     if target.exists():
         raise HpctoolError(f"{target} exists already.", "Edit it, or give the copy another name.")
-    target.parent.mkdir(parents=True, exist_ok=True)
-    shutil.copyfile(template.path, target)
+    files.private_dir(target.parent)
+    files.write_private(target, template.path.read_bytes())
     return target
