@@ -86,9 +86,20 @@ class Config:
 
     def _read(self, file: Path, *, by_site: bool = False) -> None:
         self.folders.append(file.parent)
-        for key, value in _flatten(read_toml(file), file):
-            value = _anchored(SETTINGS[key], _checked(key, value, str(file)), file.parent)
-            self._set(key, value, str(file), by_site=by_site)
+        for key, value in _flatten(read_toml(file)):
+            if key in SETTINGS:
+                value = _anchored(SETTINGS[key], _checked(key, value, str(file)), file.parent)
+                self._set(key, value, str(file), by_site=by_site)
+            elif by_site:
+                self._pass_over(key)
+            else:
+                raise ConfigError(f"{file}: {_unknown_key(key)}", "docs/config.md lists every key.")
+
+    def _pass_over(self, key: str) -> None:
+        """A user cannot mend the site's file, which may be written for a later release."""
+        notice = f"{site_file()}: {_unknown_key(key)} It is ignored; a newer hpctool may know it."
+        if notice not in self.notices:
+            self.notices.append(notice)
 
 
 def site_file() -> Path:
@@ -110,7 +121,7 @@ def load(*, project: bool = True) -> Config:
     config._read(site_file(), by_site=True)
     for key in config.texts("site.locked"):
         if key not in SETTINGS:
-            raise ConfigError(f"{site_file()}: site.locked names {_unknown_key(key)}")
+            config._pass_over(key)
     config._read(user_file())
     if project and (folder := _project_folder(config.notices)):
         config._read(folder / "config.toml")
@@ -175,15 +186,12 @@ def _parts_of(project: Path) -> Iterator[Path]:
             yield from (Path(folder, each) for each in ("", *names))
 
 
-def _flatten(table: dict[str, Any], file: Path, prefix: str = "") -> Iterator[tuple[str, object]]:
+def _flatten(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, object]]:
     for name, value in table.items():
-        key = prefix + name
-        if key in SETTINGS:
-            yield key, value
-        elif isinstance(value, dict) and not prefix:
-            yield from _flatten(value, file, key + ".")
+        if isinstance(value, dict) and not prefix and name not in SETTINGS:
+            yield from _flatten(value, name + ".")
         else:
-            raise ConfigError(f"{file}: {_unknown_key(key)}", "docs/config.md lists every key.")
+            yield prefix + name, value
 
 
 def _unknown_key(key: str) -> str:

@@ -119,6 +119,14 @@ def test_another_users_project_folder_is_not_used_without_a_word(workdir, give_a
     assert "belongs to another user" in loaded.notices[0]
 
 
+def test_a_site_config_for_a_later_release_locks_nobody_out():
+    write(config.site_file(), "submit.qos='long'\nsubmit.later=1\nsite.locked=['submit.later']")
+    loaded = config.load()
+    assert loaded.text("submit.qos") == "long"
+    [notice] = loaded.notices
+    assert "unknown key 'submit.later'" in notice
+
+
 def test_paths_count_from_their_file(workdir):
     write(workdir / ".hpctool/config.toml", "records.dir='../records'\ntemplates.dirs=['~/t']")
     loaded = config.load()

@@ -65,7 +65,9 @@ def test_config_examples_load():
     config.site_file().parent.mkdir()
     for text in examples:
         config.site_file().write_text(text)
-        assert any(origin != "default" for _, origin in config.load().values.values())
+        loaded = config.load()
+        assert any(origin != "default" for _, origin in loaded.values.values())
+        assert loaded.notices == []
 
 
 def test_getting_started_from_top_to_bottom(cluster, image):
