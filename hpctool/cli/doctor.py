@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from hpctool.cli import options, output
+from hpctool.cli import interruption, options, output
 from hpctool.cli.output import Styled
 
 if TYPE_CHECKING:
@@ -66,7 +66,8 @@ def command(
     if job and checks[0].status != "problem":
         from hpctool.diagnose.doctor_job import check_node
 
-        on_node = check_node(config, partition, python, wait_s, tell=output.note)
+        with interruption.as_ctrl_c():
+            on_node = check_node(config, partition, python, wait_s, tell=output.note)
         checks += on_node
         if not as_json:
             _show(on_node)

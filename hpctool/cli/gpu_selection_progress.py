@@ -1,14 +1,14 @@
 """What `gpu-selection run` shows while it works: a live view on a terminal, else plain lines."""
 
 import os
-import signal
 import sys
+from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 import click
 
 from hpctool import debugging
-from hpctool.cli import gpu_selection_view, output
+from hpctool.cli import gpu_selection_view, interruption, output
 from hpctool.cli.output import Styled
 from hpctool.selection.answer import Answer
 from hpctool.selection.progress import Progress
@@ -27,20 +27,15 @@ class Display(Progress):
         self._live: Live | None = None
         self._id: str | None = None
         self._last = ""
+        self._exits = ExitStack()
 
     def __enter__(self) -> "Display":
-        # So that `kill`, `timeout` and a lost connection clean up as Ctrl-C does.
-        self._former_handlers = {
-            number: signal.signal(number, signal.default_int_handler)
-            for number in (signal.SIGTERM, signal.SIGHUP)
-            if signal.getsignal(number) != signal.SIG_IGN
-        }
+        self._exits.enter_context(interruption.as_ctrl_c())
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *rest: object) -> None:
         self._stop()
-        for number, handler in self._former_handlers.items():
-            signal.signal(number, handler)
+        self._exits.close()
         if kind in (KeyboardInterrupt, click.Abort) and self._id:
             output.note(f"\nStopped. What is in so far: hpctool gpu-selection status {self._id}")
 

@@ -12,9 +12,12 @@ def main() -> None:
     # Imports make many objects and no garbage. Sweeping them, on the way and again at exit, would
     # take a tenth of a quick command's time.
     gc.set_threshold(50_000)
-    from hpctool.cli.group import run
+    try:
+        from hpctool.cli.group import run
 
-    status = run()
+        status = run()
+    except KeyboardInterrupt:  # On a slow shared disk, the imports leave time for it.
+        status = 130
     gc.freeze()
     sys.exit(status)
 

@@ -1,7 +1,6 @@
 """`hpctool pack`."""
 
 import os
-import sys
 from typing import Any
 
 import click
@@ -75,7 +74,8 @@ def command(**given: Any) -> int:
         submit_view.rehearse(job, config, {**given, "verbose": False})
         return 0
     submitted = submit.send(job, config)
-    _announce(submitted, job, len(packed.commands), given)
+    with submit_view.printing(submitted.job_id):
+        _announce(submitted, job, len(packed.commands), given)
     if not (given["wait"] or given["follow"] or "wait" in job.wishes):
         return 0
     from hpctool.cli.following import see_through
@@ -106,4 +106,3 @@ def _announce(
     if not (given["as_json"] or given["parsable"]):
         output.say(f"The commands' logs: {os.path.join(logs, 'LINE.log')}")
         output.note(f"Next: hpctool gpu-util {submitted.job_id}")
-    sys.stdout.flush()

@@ -4,7 +4,7 @@ import click
 
 from hpctool.cli import options, output
 from hpctool.cli.sbatch_words import SbatchCommand
-from hpctool.cli.submit_view import announce
+from hpctool.cli.submit_view import announce, printing
 from hpctool.diagnose import resubmit
 from hpctool.diagnose.resubmit import Plan
 
@@ -57,12 +57,13 @@ def command(
     result = resubmit.carry_out(config, plan)
     for copy in result.kept_logs:
         output.note(f"The old log is kept as {copy}")
-    if as_json:
-        output.print_json(result.to_json())
-    else:
-        unsaid = [text for text in result.submitted.warnings if text not in plan.job.warnings]
-        submitted = result.submitted._replace(warnings=tuple(unsaid))
-        announce(submitted, parsable=parsable, next_steps=not (wait or follow))
+    with printing(result.job_id):
+        if as_json:
+            output.print_json(result.to_json())
+        else:
+            unsaid = [text for text in result.submitted.warnings if text not in plan.job.warnings]
+            submitted = result.submitted._replace(warnings=tuple(unsaid))
+            announce(submitted, parsable=parsable, next_steps=not (wait or follow))
     if not (wait or follow):
         return 0
     from hpctool.cli.following import see_through

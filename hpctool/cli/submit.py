@@ -90,9 +90,10 @@ def command(**given: Any) -> int:
 
         workspace.announce(submitted, config, given["as_json"])
     elif "quiet" not in job.wishes or given["as_json"]:
-        submit_view.announce(
-            submitted, as_json=given["as_json"], parsable=parsable, next_steps=not waits
-        )
+        with submit_view.printing(submitted.job_id):
+            submit_view.announce(
+                submitted, as_json=given["as_json"], parsable=parsable, next_steps=not waits
+            )
     if not waits:
         return 0
     from hpctool.cli.following import see_through

@@ -2,14 +2,32 @@
 
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from hpctool.cli import output
 from hpctool.config import Config
+from hpctool.errors import HpctoolError
 from hpctool.submission import submit
 from hpctool.submission.resolve import Resolved
 from hpctool.submission.submit import Submitted
 from hpctool.text import count_of
+
+
+@contextmanager
+def printing(job_id: str) -> Iterator[None]:
+    """A failure here must not look like one to submit, or the job would be sent again."""
+    try:
+        yield
+        sys.stdout.flush()
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise HpctoolError(
+            f"Job {job_id} is queued, but that could not be printed: {error.strerror}.",
+            "There is no need to submit it again.",
+        ) from None
 
 
 def announce(
@@ -37,7 +55,6 @@ def announce(
             output.note("Next: hpctool queue")
             output.note(f"      hpctool logs -f {job_id}")
             output.note(f"      hpctool gpu-util {job_id}")
-    sys.stdout.flush()
 
 
 def rehearse(job: Resolved, config: Config, given: dict[str, Any]) -> None:

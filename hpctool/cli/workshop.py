@@ -239,7 +239,7 @@ def rehearse(
       hpctool workshop rehearse --learners 30 --image /shared/pytorch.sif
       hpctool workshop rehearse 1 2 3 7
     """
-    from hpctool.cli import workshop_rehearsal
+    from hpctool.cli import interruption, workshop_rehearsal
     from hpctool.workshop import rehearsal
 
     config = options.load_config(project=False)
@@ -247,9 +247,10 @@ def rehearse(
     for warning in made.warnings:
         output.warn(warning)
     output.note(f"Rehearsing in {made.course.folder}. Ctrl-C cancels its jobs.")
-    outcomes = rehearsal.Rehearsal(config, made.course, 60 * timeout).run(
-        sorted(set(numbers)) or NUMBERS, parallel, workshop_rehearsal.progress
-    )
+    with interruption.as_ctrl_c():
+        outcomes = rehearsal.Rehearsal(config, made.course, 60 * timeout).run(
+            sorted(set(numbers)) or NUMBERS, parallel, workshop_rehearsal.progress
+        )
     kept = rehearsal.tidy(made.course, outcomes, keep=keep)
     workshop_rehearsal.report(outcomes, learners, kept, as_json=as_json)
     return int(any(outcome.status == rehearsal.FAILED for outcome in outcomes))

@@ -14,10 +14,10 @@ def start(cluster, *words):
     return cluster.start(HPCTOOL, *words, start_new_session=True)
 
 
-def press_ctrl_c(process):
+def press_ctrl_c(process, number=signal.SIGINT):
     """Returns what it then said, once it and all that it had started are gone."""
     children = psutil.Process(process.pid).children(recursive=True)
-    os.killpg(process.pid, signal.SIGINT)
+    os.killpg(process.pid, number)
     _, stderr = process.communicate(timeout=120)
 
     def lives(child):
@@ -44,12 +44,13 @@ def test_ctrl_c_ends_a_watcher_and_never_its_job(cluster):
     assert cluster.states(job_id) == {"RUNNING"}
 
 
-def test_ctrl_c_takes_doctors_job_out_of_the_queue(cluster):
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_ctrl_c_or_kill_takes_doctors_job_out_of_the_queue(cluster, number):
     blocker = cluster.sbatch("sleep 600", "--partition=h100", "--gpus=1")
     cluster.wait(blocker, "RUNNING")
     process = start(cluster, "doctor", "--job", "--partition=h100")
     assert any("Ctrl-C cancels it" in line for line in process.stderr)
-    press_ctrl_c(process)
+    press_ctrl_c(process, number)
     assert cluster.run("squeue", "-h", "-o", "%i").stdout.split() == [blocker]
 
 
@@ -66,6 +67,22 @@ def test_no_command_complains_of_a_closed_pipe(cluster):
         _, stderr = process.communicate(timeout=120)
         assert "Traceback" not in stderr, words
         assert "pipe" not in stderr.lower(), words
+
+
+def test_a_job_whose_id_cannot_be_printed_is_not_taken_for_refused(cluster):
+    submit = f"{HPCTOOL} submit --hold --wrap true"
+    said = cluster.run("bash", "-c", f"{submit} --parsable >/dev/full", check=False).stderr
+    [job_id] = cluster.run("squeue", "-h", "-o", "%i").stdout.split()
+    assert said.startswith(f"error: Job {job_id} is queued")
+    assert "Exception" not in said
+    assert "Next:" in cluster.run("bash", "-c", f"{submit} >&- <&-").stderr
+    assert "Next:" not in cluster.run("bash", "-c", f"{submit} 2>&-").stdout
+
+
+def test_ctrl_c_while_it_loads_shows_no_traceback(workdir):
+    (workdir / "click.py").write_text("import signal; signal.raise_signal(signal.SIGINT)")
+    result = run(HPCTOOL, "queue", env={"PYTHONPATH": workdir}, check=False)
+    assert (result.returncode, result.stderr) == (130, "")
 
 
 def test_a_full_disk_costs_a_submission_only_its_record(cluster, workdir):
