@@ -114,7 +114,7 @@ def _partition_json(partition: Partition, offered: list[Offer]) -> dict[str, obj
         "name": partition.name,
         "default": partition.is_default,
         "state": partition.state,
-        "nodes": len(partition.nodes),
+        "node_count": len(partition.nodes),
         "time_limit_s": partition.max_time_s,
         "default_time_s": partition.default_time_s,
         "whole_node": partition.is_exclusive,

@@ -105,10 +105,10 @@ def _as_json(job: Job, why: Explanation | None) -> dict[str, object]:
         **{name: getattr(job, name) for name in kept},
         "gpus": job.gpus,
         "gres": [str(item) for item in job.gres],
-        "nodes": job.node_list,
+        "node_list": job.node_list,
         "dependency": job.dependency,
         "explanation": why and why.text,
         "clears_by_itself": why and why.clears_by_itself,
         "action": why and why.action_for(job),
-        "expected_start": job.started_at if why else None,
+        "expected_start_at": job.started_at if why else None,
     }
