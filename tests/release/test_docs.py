@@ -70,12 +70,14 @@ def test_config_examples_load():
         assert loaded.notices == []
 
 
-def test_getting_started_from_top_to_bottom(cluster, image):
+def test_getting_started_from_top_to_bottom(cluster, image, monkeypatch):
     job_id, shown = None, {}
     for words in commands_of(ROOT / "docs/getting-started.md"):
         result = cluster.hpctool(*(EXAMPLE_ID.sub(str(job_id), word) for word in words))
         shown[words[0]] = result.stdout
-        if words[0] == "submit":
+        if words[0] == "workshop":
+            monkeypatch.chdir(words[-1])
+        elif words[0] == "submit":
             job_id = re.search(r"Submitted job (\d+)", result.stdout)[1]
             cluster.wait_for_log(job_id, "^step 1")
             wait_until(lambda: "python" in cluster.hpctool("gpu-util").stdout)
