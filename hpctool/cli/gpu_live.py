@@ -1,13 +1,12 @@
 """`gpu-util --watch` and `--stream`: frames redrawn in place, or printed one after another."""
 
 import os
-import signal
 import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
-from hpctool.cli import gpu_tables, output
+from hpctool.cli import gpu_tables, interruption, output
 from hpctool.cli.output import Styled
 from hpctool.monitor import snapshot
 from hpctool.monitor.model import Gpu, NodeReading
@@ -24,12 +23,8 @@ _STREAM_HEADER = ("# time", "job", "node", "gpu", "util%", "used_mib", "total_mi
 @contextmanager
 def until_interrupted() -> Iterator[None]:
     """Ctrl-C is how a watch ends. A closed terminal or a kill must end its steps too."""
-    for sign in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(sign, signal.default_int_handler)
-    try:
+    with interruption.as_ctrl_c(), suppress(KeyboardInterrupt):
         yield
-    except KeyboardInterrupt:
-        return
 
 
 def watch(rounds: Iterable[list[Frame]], interval_s: float) -> None:

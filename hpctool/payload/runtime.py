@@ -56,7 +56,7 @@ def require_own(root: Path) -> None:
     if foreign := first_foreign([root, folder(root).parent, folder(root)]):
         raise ConfigError(
             f"{foreign} belongs to another user, who could change what your jobs run.",
-            "Set records.dir to a folder of your own, or submit with --no-record.",
+            "Set records.dir to a folder of your own. A plain job also goes in with --no-record.",
         )
 
 
