@@ -28,6 +28,11 @@ def pytest_configure(config):
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_collection_modifyitems(items):
+    """The workshop's tests are the longest. Last, they would keep one worker busy alone."""
+    items.sort(key=lambda item: item.path.parent.name != "workshop")
+
+
 @pytest.fixture(autouse=True)
 def private_user(tmp_path_factory, monkeypatch):
     """A new HOME, HPCTOOL_HOME, XDG_CONFIG_HOME and HPCTOOL_SITE_CONFIG, outside `tmp_path`."""
