@@ -79,6 +79,12 @@ def test_a_job_whose_id_cannot_be_printed_is_not_taken_for_refused(cluster):
     assert "Next:" not in cluster.run("bash", "-c", f"{submit} 2>&-").stdout
 
 
+@pytest.mark.parametrize("words", ["--version", "config", "config --json", "partitions", "doctor"])
+def test_output_to_a_full_disk_is_one_error(cluster, words):
+    result = cluster.run("bash", "-c", f"{HPCTOOL} {words} >/dev/full", check=False)
+    assert (result.returncode, result.stderr) == (1, "error: No space left on device.\n")
+
+
 def test_ctrl_c_while_it_loads_shows_no_traceback(workdir):
     (workdir / "click.py").write_text("import signal; signal.raise_signal(signal.SIGINT)")
     result = run(HPCTOOL, "queue", env={"PYTHONPATH": workdir}, check=False)
