@@ -12,7 +12,7 @@ from pathlib import Path
 
 from hpctool.errors import HpctoolError
 from hpctool.gpus import sharing
-from hpctool.payload import pack_file, pack_mps, pack_room, pack_tasks
+from hpctool.payload import pack_file, pack_mps, pack_room, pack_stop
 from hpctool.payload.pack_file import Command
 from hpctool.payload.pack_gpu import PackGpu
 from hpctool.payload.pack_results import Result, Results
@@ -20,9 +20,6 @@ from hpctool.payload.pack_tasks import Task
 from hpctool.text import count_of, format_duration, format_mib
 
 _POLL_S = 0.2
-_GRACE_S = 25  # Slurm's own is 30 s by default, and the MPS daemon has to be stopped within it
-#: Slurm signals a job's processes one by one, so a command can end just before we are told to.
-_SIGNAL_LAG_S = 0.1
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _PASSED_ON = (signal.SIGUSR1, signal.SIGUSR2)
 
@@ -36,7 +33,7 @@ class Pack:
         self._running: list[Task] = []
         self._ended: set[str] = set()
         self._largest_seen_mib = 0.0
-        self._stopping = False
+        self._stopper = pack_stop.Stopper()
 
     def listen_for_signals(self) -> None:
         for number in (*_STOP_SIGNALS, *_PASSED_ON):
@@ -47,8 +44,8 @@ class Pack:
         if done := len(self._results.by_line) - len(self._waiting):
             _say(f"{count_of(done, 'command')} completed before the job was requeued.")
         try:
-            while (self._waiting or self._running) and not self._stopping:
-                while not self._stopping and (command := self._next()):
+            while (self._waiting or self._running) and not self._stopper.is_asked:
+                while not self._stopper.is_asked and (command := self._next()):
                     self._start(command, variables)
                 self._results.store_if_due()
                 time.sleep(_POLL_S)
@@ -63,7 +60,7 @@ class Pack:
         left += [task.result(stopped=True) for task in self._running]
         self._results.by_line |= {result.line: result for result in left}
         self._results.store()  # Slurm may not wait for as long as we do.
-        pack_tasks.stop_all(self._running, _GRACE_S)
+        self._stopper.stop(self._running)
         for task in self._running:
             result = task.result(stopped=True)
             self._note(result, _ending(result))
@@ -71,7 +68,7 @@ class Pack:
 
     def _on_signal(self, number: int, frame: object) -> None:
         if number in _STOP_SIGNALS:
-            self._stopping = True
+            self._stopper.ask()
             return
         for task in self._running:
             task.send(number)
@@ -119,8 +116,8 @@ class Pack:
     def _collect(self) -> None:
         ended = [task for task in self._running if task.process.poll() is not None]
         if ended:
-            time.sleep(_SIGNAL_LAG_S)
-        if self._stopping:
+            time.sleep(pack_stop.SIGNAL_LAG_S)
+        if self._stopper.is_asked:
             return
         for task in ended:
             # What it left in the background would hold memory that is now promised to another.

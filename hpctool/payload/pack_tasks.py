@@ -1,7 +1,6 @@
 """A pack's commands as processes: each with its own log, process group and exit status."""
 
 import os
-import signal
 import subprocess
 import time
 from collections.abc import Mapping, Sequence
@@ -60,16 +59,3 @@ class Task:
             peak_gpu_memory_mib=self.footprint.peak_mib or None,
             log=str(self.log),
         )
-
-
-def stop_all(tasks: Sequence[Task], grace_s: float) -> None:
-    """A shell ends at once, but the program under it may be saving a checkpoint."""
-    deadline = time.monotonic() + grace_s
-    for task in tasks:
-        task.send(signal.SIGTERM)
-    while any(task.has_processes() for task in tasks) and time.monotonic() < deadline:
-        time.sleep(0.05)
-    for task in tasks:
-        task.send(signal.SIGKILL)
-        with suppress(subprocess.TimeoutExpired):  # It may hang in the driver.
-            task.process.wait(0.1)

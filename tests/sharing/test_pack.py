@@ -8,7 +8,8 @@ import pytest
 from hpctool.payload.proc import Proc
 from tests.support.commands import wait_until
 
-LINGER = "touch ready$HPCTOOL_TASK; sleep 600 & wait"
+# A loop, since Slurm may end the `sleep` first, and the shell would be done before its own signal.
+LINGER = "sleep 0.5; touch ready$HPCTOOL_TASK; while :; do sleep 0.1; done"
 
 
 def pack(cluster, lines, *options):
@@ -73,15 +74,28 @@ def test_under_its_own_mps_daemon_it_measures_sizes_and_a_cancel_ends_everything
     assert states(logs) == ["stopped", "stopped", "skipped"]
 
 
-def test_a_cancelled_command_may_save_its_work_and_is_not_taken_for_completed(cluster):
-    Path("saves.sh").write_text("trap 'trap : TERM; sleep 1; touch saved; exit' TERM\n" + LINGER)
+@pytest.mark.parametrize(
+    "how", [[], ["--batch", "--signal=TERM"]], ids=["to every process", "to the pack alone"]
+)
+def test_a_cancelled_command_may_save_its_work_and_is_not_taken_for_completed(cluster, how):
+    save = "echo begun >> saves; sleep 1 && echo whole >> saves; exit"
+    Path("saves.sh").write_text(f"trap '{save}' TERM\n{LINGER}")
     lines = ["bash saves.sh; true", f"trap 'exit 0' TERM; {LINGER}"]
     job, logs = pack(cluster, lines, "--gpu-memory=1GB")
     wait_until(lambda: Path("ready1").exists() and Path("ready2").exists(), "both to start")
-    cluster.run("scancel", job)
+    cluster.run("scancel", *how, job)
     wait_until(lambda: "2 stopped." in cluster.log(job), "the pack to end")
-    assert Path("saved").exists()
+    assert Path("saves").read_text() == "begun\nwhole\n"
     assert (states(logs), results(logs)[2]["exit_status"]) == (["stopped", "stopped"], 0)
+
+
+def test_what_a_command_starts_after_the_cancel_is_stopped_too(cluster):
+    line = f"trap 'sleep 600 & echo $! > late; sleep 0.5; exit' TERM; {LINGER}"
+    job, _ = pack(cluster, [line], "--gpu-memory=1GB")
+    wait_until(Path("ready1").exists, "it to start")
+    cluster.run("scancel", job)
+    wait_until(lambda: "1 stopped." in cluster.log(job), "the pack to end")
+    wait_until(lambda: is_gone(int(Path("late").read_text())), "the late process to go")
 
 
 def test_what_escapes_a_command_does_not_keep_the_gpu_and_steps_run_side_by_side(cluster):
