@@ -3,6 +3,7 @@
 Plain tables are laid out here because importing rich would double the time of a quick command.
 """
 
+import errno
 import os
 import sys
 from collections.abc import Iterable, Sequence
@@ -44,7 +45,7 @@ def terminal_width() -> int | None:
 
 
 def is_interactive() -> bool:
-    return sys.stdin is not None and sys.stdin.isatty() and sys.stderr.isatty()
+    return sys.stdin.isatty() and sys.stderr.isatty()
 
 
 def paint(cell: Cell, stream: TextIO | None = None) -> str:
@@ -63,9 +64,13 @@ def say(*parts: Cell) -> None:
 
 
 def note(*parts: Cell) -> None:
-    """One line that is not data."""
+    """One line that is not data. A full disk costs the line, and does not fail the command."""
     sys.stdout.flush()
-    print("".join(paint(part, sys.stderr) for part in parts), file=sys.stderr)
+    try:
+        print("".join(paint(part, sys.stderr) for part in parts), file=sys.stderr)
+    except OSError as failure:
+        if failure.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
 
 
 def warn(message: str) -> None:

@@ -23,10 +23,11 @@ def announce(submitted: Submitted, config: Config, as_json: bool) -> None:
             f"Job {job_id} goes on. Its log will have the address: hpctool logs -f {job_id}"
         )
         raise
-    if as_json:
-        output.print_json(submitted._asdict() | workspace._asdict())
-    else:
-        _show(workspace, job_id)
+    with submit_view.printing(job_id):
+        if as_json:
+            output.print_json(submitted._asdict() | workspace._asdict())
+        else:
+            _show(workspace, job_id)
 
 
 def _show(workspace: Workspace, job_id: str) -> None:

@@ -77,6 +77,7 @@ def test_a_job_whose_id_cannot_be_printed_is_not_taken_for_refused(cluster):
     assert "Exception" not in said
     assert "Next:" in cluster.run("bash", "-c", f"{submit} >&- <&-").stderr
     assert "Next:" not in cluster.run("bash", "-c", f"{submit} 2>&-").stdout
+    assert "Submitted job" in cluster.run("bash", "-c", f"{submit} 2>/dev/full").stdout
 
 
 @pytest.mark.parametrize("words", ["--version", "config", "config --json", "partitions", "doctor"])
