@@ -1,6 +1,7 @@
 """Reading a pack's file, and choosing what starts next."""
 
 import json
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -90,6 +91,20 @@ def test_only_a_requeued_job_keeps_what_it_had_completed(workdir, monkeypatch):
     assert states_at_start("7", "") == ["waiting", "waiting"]
     assert states_at_start("7", "1") == ["completed", "waiting"]
     assert states_at_start("8", "1") == ["waiting", "waiting"]
+
+
+def test_released_results_open_whole_and_keep_their_keys(workdir, monkeypatch):
+    text = (Path(__file__).parent / "released/format-1/results.json").read_text()
+    (workdir / "results.json").write_text(text)
+    released = json.loads(text)
+    monkeypatch.setenv("SLURM_JOB_ID", released["job_id"])
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    commands = pack_file.parse("\n".join(row["command"] for row in released["commands"]))
+    Results(workdir, commands, released["source"]).store()
+    again = json.loads((workdir / "results.json").read_text())
+    assert again.keys() >= released.keys()
+    assert again["commands"][0].items() >= released["commands"][0].items()
+    assert [row["state"] for row in again["commands"]] == ["completed", "waiting", "waiting"]
 
 
 def test_results_are_not_rewritten_for_each_event(workdir, monkeypatch):
