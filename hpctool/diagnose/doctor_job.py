@@ -46,8 +46,7 @@ def check_node(
         write_private(private_dir(marker.parent) / marker.name, "")
     try:
         sent = submit.submit(_spec(config, partition, marker, interpreter), config)
-        tell(f"Submitted job {sent.job_id}. Waiting for it; Ctrl-C cancels it.")
-        return _see_through(config, sent, marker, wait_s, interpreter)
+        return _see_through(config, sent, marker, wait_s, interpreter, tell)
     except HpctoolError as error:
         is_refusal = "--no-check" in (error.hint or "")
         fix = "Name a partition of `hpctool partitions` with -p." if is_refusal else error.hint
@@ -75,9 +74,15 @@ def _spec(config: Config, partition: str | None, marker: Path, python: list[str]
 
 
 def _see_through(
-    config: Config, sent: Submitted, marker: Path, wait_s: float, python: list[str]
+    config: Config,
+    sent: Submitted,
+    marker: Path,
+    wait_s: float,
+    python: list[str],
+    tell: Callable[[str], None],
 ) -> list[Check]:
     try:
+        tell(f"Submitted job {sent.job_id}. Waiting for it; Ctrl-C cancels it.")
         step = _step(config, _started(config, sent.job_id, wait_s))
         log = Path(sent.stdout)
         _until(lambda: "end" in _answers(log) or _is_over(config, sent.job_id), 90)

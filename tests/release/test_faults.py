@@ -1,8 +1,10 @@
 """Faults that cut across commands: Ctrl-C, a closed pipe and a full disk."""
 
 import os
+import re
 import signal
 import subprocess
+import sys
 
 import psutil
 import pytest
@@ -52,6 +54,16 @@ def test_ctrl_c_or_kill_takes_doctors_job_out_of_the_queue(cluster, number):
     assert any("Ctrl-C cancels it" in line for line in process.stderr)
     press_ctrl_c(process, number)
     assert cluster.run("squeue", "-h", "-o", "%i").stdout.split() == [blocker]
+
+
+def test_ctrl_c_at_the_moment_doctor_names_its_job_cancels_it_too(cluster):
+    code = """from hpctool import config
+from hpctool.diagnose.doctor_job import check_node
+def interrupt(line): raise KeyboardInterrupt(line)
+check_node(config.load(), "h100", tell=interrupt)"""
+    said = cluster.run(sys.executable, "-c", code, check=False).stderr
+    job_id = re.search(r"Submitted job (\d+)", said)[1]
+    assert cluster.wait(job_id) == "CANCELLED"
 
 
 def test_no_command_complains_of_a_closed_pipe(cluster):
