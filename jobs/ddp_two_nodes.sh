@@ -12,8 +12,10 @@ set -euo pipefail
 image=${PYTORCH_IMAGE:-pytorch.sif}
 export OMP_NUM_THREADS=1 PYTHONNOUSERSITE=1
 
-# They meet on the first node, at a port that differs from job to job.
-meeting_point=$(hostname):$((20000 + SLURM_JOB_ID % 10000))
+# They meet on the first node, at a free port that differs from job to job.
+port=$((20000 + SLURM_JOB_ID % 10000))
+while (: <"/dev/tcp/127.0.0.1/$port") 2>/dev/null; do port=$((port + 1)); done
+meeting_point=$(hostname):$port
 launch=(torchrun --nnodes="$SLURM_JOB_NUM_NODES" --nproc_per_node="$SLURM_GPUS_ON_NODE"
     --rdzv_backend=c10d --rdzv_id="$SLURM_JOB_ID" --rdzv_endpoint="$meeting_point")
 srun --kill-on-bad-exit=1 apptainer exec --nv "$image" "${launch[@]}" ddp.py

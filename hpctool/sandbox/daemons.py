@@ -15,7 +15,8 @@ from hpctool.sandbox.layout import Layout
 from hpctool.sandbox.processes import Daemon
 
 # Below the range from which the kernel gives out ports, so that none is taken behind our back.
-_PORTS = range(10000, 32000)
+# From 20000 on, the ranks of jobs meet.
+_PORTS = range(10000, 20000)
 
 
 def free_ports(names: Iterable[str]) -> dict[str, int]:
