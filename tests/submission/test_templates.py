@@ -13,12 +13,17 @@ from hpctool.submission.spec import LAUNCHERS, JobSpec, TemplateOptions
 from tests.support.commands import run
 
 LMOD = Path("/usr/share/lmod/lmod/init/bash")
+# The job in a container and the one outside wait for each other, so both hold their ports at once.
 ALL_REDUCE = """
-import os, torch, torch.distributed as dist
+import os, time, torch, torch.distributed as dist
 dist.init_process_group("gloo")
+contained = "APPTAINER_CONTAINER" in os.environ
+open(f"met-{contained}", "a").close()
+while not os.path.exists(f"met-{not contained}"):
+    time.sleep(0.1)
 total = torch.tensor([dist.get_rank() + 1])
 dist.all_reduce(total)
-where = os.environ["SLURMD_NODENAME"], "APPTAINER_CONTAINER" in os.environ
+where = os.environ["SLURMD_NODENAME"], contained
 gpus = len(os.environ["CUDA_VISIBLE_DEVICES"].split(","))
 os.write(1, f"rank {dist.get_rank()} sum {total.item()} gpus {gpus} {where}\\n".encode())
 dist.destroy_process_group()
@@ -98,8 +103,6 @@ def test_two_four_rank_jobs_all_reduce_at_once_with_and_without_apptainer(cluste
         )
         assert sorted(rank for rank, _ in ranks) == ["0", "1", "2", "3"]
         assert {node for _, node in ranks} == {"l4-1", "l4-2"}
-    first, second = map(cluster.job, ids.values())
-    assert second["StartTime"] < first["EndTime"]
 
 
 @pytest.mark.parametrize(
