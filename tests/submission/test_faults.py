@@ -94,12 +94,12 @@ def test_a_job_outlives_its_nodes_daemon(cluster, script, workdir):
     assert cluster.hpctool("report", job_id, "--json").json()["peak_gpu_memory_mib"] == 900
 
 
-def test_fifty_submissions_at_once(cluster, script):
-    name = script("true")
-    started = [cluster.start(HPCTOOL, "submit", "-H", "--parsable", name, n) for n in range(50)]
-    replies = [process.communicate() for process in started]
-    assert {stderr for _, stderr in replies} == {""}
-    ids = [stdout.strip() for stdout, _ in replies]
+def test_fifty_submissions_at_once(cluster, script, workdir):
+    submit = [HPCTOOL, "submit", "-H", "--parsable", script("true")]
+    loop = 'for n in {0..49}; do { "$@" $n > id-$n || echo "$n failed"; } & done; wait'
+    # Linux shares the CPU between sessions. In ours, these would starve the other worker's test.
+    assert cluster.run("bash", "-c", loop, "-", *submit, start_new_session=True).output == ""
+    ids = [(workdir / f"id-{number}").read_text().strip() for number in range(50)]
     assert sorted(ids) == sorted(queued(cluster))
     arguments = [store().find(None, job_id).record.manifest.arguments for job_id in ids]
     assert arguments == [(str(number),) for number in range(50)]
