@@ -1,7 +1,7 @@
 """Where hpctool keeps things, and how it writes them: privately and all at once."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -33,16 +33,36 @@ def private_dir(path: Path) -> Path:
 
 def write_private(path: Path, content: str | bytes, mode: int = 0o600) -> None:
     """Replace `path` atomically, so that a reader on another node never sees half of it."""
+    _write(path, content, mode, os.replace)
+
+
+def write_once(path: Path, content: str | bytes) -> None:
+    """The same, but of several writers the first wins: its file may be in use already."""
+    _write(path, content, 0o600, _move_unless_present)
+
+
+def _write(path: Path, content: str | bytes, mode: int, move: Callable[[Path, Path], None]) -> None:
     data = content.encode(errors="surrogateescape") if isinstance(content, str) else content
     draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
     try:
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
             os.fchmod(file.fileno(), mode)
             file.write(data)
-        draft.replace(path)
+        move(draft, path)
     except BaseException:
         draft.unlink(missing_ok=True)
         raise
+
+
+def _move_unless_present(draft: Path, path: Path) -> None:
+    try:
+        os.link(draft, path)
+    except FileExistsError:
+        pass
+    except OSError:  # Some file systems have no hard links.
+        if not path.exists():
+            draft.replace(path)
+    draft.unlink(missing_ok=True)
 
 
 def first_foreign(paths: Iterable[Path]) -> Path | None:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from hpctool import __version__
 from hpctool.errors import ConfigError
-from hpctool.files import first_foreign, private_dir, write_private
+from hpctool.files import first_foreign, private_dir, write_once
 from hpctool.payload import launch
 
 ARCHIVE, GUEST = "payload.pyz", "guest"
@@ -68,11 +68,12 @@ def install(root: Path) -> Path:
         os.utime(target / ARCHIVE)
     except FileNotFoundError:
         # Each file appears whole and the archive last, so any number may do this at once.
+        # None is replaced: archives differ slightly, and Python keeps its offsets into the first.
         for name in _files_under(GUEST):
             # The job's Python would make its cache under the job's umask.
             private_dir((target / name).parent / "__pycache__")
-            write_private(target / name, (_PACKAGE / name).read_bytes())
-        write_private(target / ARCHIVE, archive())
+            write_once(target / name, (_PACKAGE / name).read_bytes())
+        write_once(target / ARCHIVE, archive())
     return target
 
 
